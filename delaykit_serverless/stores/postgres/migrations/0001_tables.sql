@@ -4,7 +4,7 @@ create table {schema}.jobs (
     handler text collate "C" not null,
     key text collate "C" not null,
     kind text not null,
-    priority integer not null,
+    priority integer,  -- Never null. See `jobs_due` for why that is not declared.
     payload text,
     scheduled_for timestamptz not null,
     due_at timestamptz not null,
@@ -41,7 +41,8 @@ create table {schema}.jobs (
 
 -- A lane is the jobs of one handler and priority, in due order from its head.
 -- The predicate is always true: it hides this index from lookups by key, which could pick it
--- while the table looks small.
+-- while the table looks small. From Postgres 17 on, the planner drops `is not null` from a query
+-- if the column is declared so, and that query could then not use this index.
 create index jobs_due on {schema}.jobs (handler, priority desc, due_at) where priority is not null;
 create type {schema}.lane as (handler text collate "C", priority integer, head timestamptz);
 
