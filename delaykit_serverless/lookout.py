@@ -30,6 +30,11 @@ class Lookout:
         self._exchanges = 0
         self._hint = math.inf  # The soonest timer that this process has set since the last began.
 
+    @property
+    def missed_a_timer(self) -> bool:
+        """Whether this process has set one that `next_due_at` may leave out."""
+        return self._hint < math.inf
+
     def asking(self, *, alone: bool) -> int:
         """Note an exchange that is setting out. Returns a mark to give to `learn`."""
         self._exchanges += 1

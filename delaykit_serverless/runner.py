@@ -119,12 +119,27 @@ class Runner:
                 await self._drive()
             raise
         finally:
-            self._engine.runners.discard(self)
+            await self._close()
+        return self._reporter.result(await self._next_due_at(), self._store_time())
+
+    async def _close(self) -> None:
+        try:
             self._slots.close()
             for task in self._tasks:
                 task.cancel()
             await self._reporter.finish(self._budget.left())
-        return self._reporter.result(self._lookout.next_due_at, self._store_time())
+        finally:
+            self._engine.runners.discard(self)
+
+    async def _next_due_at(self) -> datetime | None:
+        """Look once more if a timer was set after the last exchange, as by `on_failure`."""
+        if self._lookout.missed_a_timer and not (self._only or self._is_worker):
+            # Every result is recorded by now, so a failure here must not fail the poll.
+            with suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(self._budget.left()):
+                    look = Claim([*self._engine.registry.handlers])
+                    return (await self._store.exchange([], look)).next_due_at
+        return self._lookout.next_due_at
 
     async def _drive(self) -> None:
         while self._budget.left() or self._takes_overtime():

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from delaykit_serverless import Retry
-from tests.support.runs import START, Events, Handler, fail
+from tests.support.runs import START, Events, Handler, at, fail
 
 
 async def test_listeners_and_on_failure_cannot_change_an_outcome(dk, clock, caplog):
@@ -42,6 +42,24 @@ async def test_listeners_and_on_failure_finish_within_the_invocation(dk, clock):
     assert finished == ["job:scheduled"]
     await dk.poll()
     assert finished == ["job:scheduled", "job:started", "job:failed"]
+
+
+@pytest.mark.parametrize(
+    ("handler", "delay", "more_due", "next_due_at"),
+    [("alert", "0s", True, START), ("alert", "1h", False, at("1h")), ("remote", "0s", False, None)],
+)
+async def test_a_polls_result_counts_a_timer_that_on_failure_sets(
+    dk, clock, handler, delay, more_due, next_due_at
+):
+    async def follow_up(event):
+        await dk.schedule(handler, key="a", delay=delay)
+
+    Handler(dk, then=fail, retry=Retry(1), on_failure=follow_up)
+    Handler(dk, "alert")
+    dk.declare("remote")
+    await dk.schedule("job", key="a", delay="0s")
+    result = await dk.poll()
+    assert (result.failed, result.more_due, result.next_due_at) == (1, more_due, next_due_at)
 
 
 async def test_events_carry_the_job_and_the_time_until_unsubscribed(dk, box):
