@@ -3,6 +3,7 @@
 import pytest
 
 from delaykit_serverless import PostgresStore, Retry
+from delaykit_serverless.stores import queries
 from delaykit_serverless.stores.postgres import store as store_module
 from tests.support.crowd import crowd_sql
 from tests.support.link import Link
@@ -85,7 +86,7 @@ def rows_read(monkeypatch):
 async def test_no_hot_path_reads_the_rows_of_other_jobs(
     kits, postgres, database, rows_read, statistics
 ):
-    dk = kits(postgres.url(database))
+    dk = kits(store := PostgresStore(postgres.url(database)))
     Handler(dk)
     Handler(dk, "bad", then=fail, retry=Retry(2, initial_delay="0s"))
 
@@ -99,6 +100,14 @@ async def test_no_hot_path_reads_the_rows_of_other_jobs(
         dk._engine.finished_since_upkeep = 10**6
         assert (await dk.poll()).completed == 25
         await dk.poll()
+        failed = (await dk.schedule("bad", key="again", delay="0s")).job
+        await dk.poll()
+        assert (await dk.get_job(failed.id)).status == "failed"
+        await dk.retry_job(failed.id)
+        row = await queries.active_row(store, ("bad", "again"))
+        await store.record_wake(row, row.due_at, "hook", force=False, transaction=None)
+        await store.shared_wakes("queue", add=row.due_at)
+        assert await dk.cancel(failed.id)
 
     await dk.migrate()
     for table in ("jobs", "history"):
@@ -107,11 +116,14 @@ async def test_no_hot_path_reads_the_rows_of_other_jobs(
     if statistics == "from the empty tables":
         postgres.sql("vacuum analyze", database=database)
     await use_every_hot_path()  # The server keeps the plans that it makes now.
+    await store.backlog()
     postgres.sql(crowd_sql(20_000), database=database)
     if statistics == "current":
         postgres.sql("analyze", database=database)
     rows_read.clear()
     await use_every_hot_path()
     assert 0 < max(rows_read) < 300
+    due, _ = await store.backlog()  # Lambda reports it after every poll.
+    assert due == 2000 <= rows_read[-1] < due + 300
     await dk.stats()
     assert max(rows_read) > 20_000, "The count does notice a scan."

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from delaykit_serverless import PostgresStore
+from delaykit_serverless import PostgresStore, StoreError
 from delaykit_serverless.testing import Sandbox
 from tests.support.runs import Events, Handler, at, until
 
@@ -30,6 +30,31 @@ async def test_a_call_that_waited_for_a_row_that_then_went_creates_it(dk, caller
     await caller.execute("commit")
     assert (await late).job == await dk.get_active_job("job", "a")
     assert late.result().job.id != old.job.id
+
+
+async def test_a_call_gives_up_on_a_job_that_a_transaction_holds_and_says_why(dk, caller):
+    Handler(dk)
+    job = (await dk.schedule("job", key="a", delay="1h")).job
+    await dk.unschedule("job", "a", connection=caller)
+    errors = await asyncio.gather(
+        dk.schedule("job", key="a", delay="2h", on_duplicate="replace"),
+        dk.unschedule("job", "a"),
+        return_exceptions=True,
+    )
+    assert [type(error) for error in errors] == [StoreError] * 2
+    assert all("pass connection=" in str(error) for error in errors)
+    await caller.execute("rollback")
+    assert await dk.get_active_job("job", "a") == job
+
+
+async def test_a_call_leaves_the_settings_of_the_callers_transaction_alone(dk, caller):
+    Handler(dk)
+    await caller.execute("set local lock_timeout = '77s'")
+    settings = "select name, setting from pg_settings where name not like 'plpgsql.%'"
+    before = await caller.fetch(settings)
+    await dk.schedule("job", key="a", delay="1h", connection=caller)
+    await dk.unschedule("job", "a", connection=caller)
+    assert await caller.fetch(settings) == before
 
 
 async def test_a_job_held_by_a_transaction_settles_later_and_its_batch_at_once(dk, clock, caller):
