@@ -39,8 +39,7 @@ def migration_sql(schema: str = DEFAULT_SCHEMA) -> str:
         f"insert into {{schema}}.migrations (version) values ({version});\nend if;"
         for version, path in enumerate(migrations, start=1)
     ]
-    # SQL functions are checked when they are made, and the rest depend on those in lanes.sql.
-    paths = sorted((_HERE / "functions").glob("*.sql"), key=lambda p: (p.stem != "lanes", p))
+    paths = sorted((_HERE / "functions").glob("*.sql"))
     script = (_HERE / "migrate.sql").read_text()
     for marker, text in {
         "{migrations}": "\n".join(steps),

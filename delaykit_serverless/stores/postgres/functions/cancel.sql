@@ -18,9 +18,7 @@ declare
     now timestamptz := {schema}.clock(call);
     job {schema}.jobs;
 begin
-    if not (call -> 'joined')::boolean then
-        perform set_config('lock_timeout', '8s', true);
-    end if;
+    perform {schema}.limit_lock_wait(call, '8s');
     if call ? 'id' then
         select * into job from {schema}.jobs where id = (call ->> 'id')::uuid for update;
     else

@@ -1,11 +1,6 @@
 -- Probes of the due index that skip from one handler or priority to the next. Their cost does
 -- not depend on how many jobs are waiting for later, or for a handler that is not asked about.
 
-create or replace function {schema}.clock(call jsonb) returns timestamptz
-language sql stable as $$
-    select coalesce((call ->> 'now')::timestamptz, statement_timestamp())
-$$;
-
 create or replace function {schema}.handler_names() returns setof text
 language sql stable as $$
     with recursive found(name) as (

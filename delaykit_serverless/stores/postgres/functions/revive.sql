@@ -6,9 +6,7 @@ declare
     run record;
     job {schema}.jobs;
 begin
-    if not (call -> 'joined')::boolean then
-        perform set_config('lock_timeout', '8s', true);
-    end if;
+    perform {schema}.limit_lock_wait(call, '8s');
     return next ('now'::text, now, null::text, null::{schema}.jobs);
     for run in
         select failed.*, now + (revival ->> 2)::interval as revived_at

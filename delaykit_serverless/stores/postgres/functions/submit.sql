@@ -26,9 +26,7 @@ declare
     joined boolean := call -> 'joined';
     raced boolean := false;
 begin
-    if not joined then
-        perform set_config('lock_timeout', '8s', true);
-    end if;
+    perform {schema}.limit_lock_wait(call, '8s');
     for i in 0 .. jsonb_array_length(pairs) - 1 loop
         times[i + 1] :=
             coalesce(now + (pairs -> i ->> 0)::interval, (pairs -> i ->> 1)::timestamptz);
@@ -87,10 +85,12 @@ begin
         -- Only the update leaves a lock on the row that it writes.
         returning j as job, j.xmax <> 0 as existed
     )
-    select case when raced or (job).id not in (select (old).id from seen where (old).id is not null)
-        then 'raced' else 'existing' end, null::timestamptz, null::text, job
-    from written where existed
-    union all
-    select case when raced then 'raced' else 'existing' end, null, null, old
-    from seen where clashes or not writes;
+    select case when raced or surprised then 'raced' else 'existing' end,
+        null::timestamptz, null::text, job
+    from (
+        select job, (job).id not in (select (old).id from seen where (old).id is not null)
+        from written where existed
+        union all
+        select old, false from seen where clashes or not writes
+    ) as there(job, surprised);
 end $$;

@@ -5,9 +5,7 @@ declare
     seen jsonb := call -> 'seen';
     job {schema}.jobs;
 begin
-    if not (call -> 'joined')::boolean then
-        perform set_config('lock_timeout', '2s', true);
-    end if;
+    perform {schema}.limit_lock_wait(call, '2s');
     select * into job from {schema}.jobs where id = (seen ->> 0)::uuid for update;
     if found and (
         (call -> 'force')::boolean
