@@ -6,13 +6,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import asyncpg
 import psycopg
 
-from delaykit_serverless import DelayKit, PostgresStore, Retry
+from delaykit_serverless import DelayKit, Retry
 
 from .peers import keys
 from .rig import awaited, show, timed
@@ -50,11 +49,14 @@ def drains(url, size):
         dk, ran = _kit(url, plain)
         dk.sync.schedule_many("job", jobs, delay="0s")
         figures[name] = _drain_rate(dk, ran, jobs)
-    dk, ran = _kit(store := PostgresStore(url))
+    dk, ran = _kit(url)
     _all_at_once(dk.debounce("job", key=key, wait="0s") for key in jobs)
     figures["debounced jobs"] = _drain_rate(dk, ran, jobs)
     _all_at_once(dk.cron("job", key=key, cron="0 0 1 1 *", timezone="Asia/Tokyo") for key in jobs)
-    store.frozen_at = datetime.now(UTC) + timedelta(days=366)
+    with psycopg.connect(url) as connection:
+        connection.execute(
+            "update delaykit_serverless.jobs set scheduled_for = now(), due_at = now()"
+        )
     figures["cron ticks"] = _drain_rate(dk, ran, jobs)
     with tempfile.TemporaryDirectory() as folder:
         dk, ran = _kit(f"sqlite:///{folder}/jobs.db")
