@@ -2,17 +2,14 @@
 
 import hmac
 import json
-import math
 import os
 from collections.abc import Awaitable, Callable, MutableMapping
-from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
-from . import running
-from .durations import Duration, parse_duration, parse_seconds
+from .durations import Duration
 from .errors import DelayKitError
-from .jobs import PollResult
+from .hosted import Hosted
 from .kit import DelayKit
 from .limits import WEBHOOK_BYTES
 from .listeners import log
@@ -24,10 +21,6 @@ Send = Callable[[Message], Awaitable[None]]
 
 class App(Protocol):
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None: ...
-
-
-# Inside the shortest limit that Vercel has had, for when neither it nor the user tells us.
-_BLIND_BUDGET = 8.0
 
 
 def asgi_app(
@@ -43,25 +36,24 @@ def asgi_app(
     The budget comes from Vercel's or Lambda's deadline. `timeout` caps it, and is the budget
     where the platform tells none; with neither, it is 8 s.
     """
-    running.check_concurrency(concurrency)
-    wait = None if linger is None else parse_duration(linger, "linger")
-    ceiling = None if timeout is None else parse_seconds(timeout, "timeout")
+    hosted = Hosted(dk._engine, concurrency, linger, timeout)
 
     async def poll(scope: Message, headers: dict[str, str]) -> tuple[int, str]:
         if not _is_authorised(headers.get("authorization", "")):
             return _error(401, "Send CRON_SECRET as a bearer token.")
         try:
-            dk._engine.store  # noqa: B018 - loads the driver, on time that the budget then omits
-            result = await running.poll(dk._engine, _budget(scope, ceiling), concurrency, wait)
+            result = await hosted.poll(lambda: _time_remaining(scope))
         except DelayKitError as error:
             log.error("The poll failed. %s", error)
             return _error(503, str(error))
-        return 200, json.dumps(as_dict(result))
+        return 200, json.dumps(result)
 
     async def posthook(scope: Message, headers: dict[str, str], body: bytes) -> tuple[int, str]:
         from . import webhook
 
-        return await webhook.answer(dk._engine, body, headers, _budget(scope, ceiling))
+        return await webhook.answer(
+            dk._engine, body, headers, hosted.budget(_time_remaining(scope))
+        )
 
     async def app(scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -84,11 +76,6 @@ def asgi_app(
     return app
 
 
-def as_dict(result: PollResult) -> dict[str, Any]:
-    """A poll's result in JSON's types."""
-    return {**asdict(result), "next_due_at": result.next_due_at and result.next_due_at.isoformat()}
-
-
 def _is_authorised(header: str) -> bool:
     secret = os.environ.get("CRON_SECRET", "").strip()
     if not secret:
@@ -97,13 +84,6 @@ def _is_authorised(header: str) -> bool:
     scheme, _, token = header.strip().partition(" ")
     matches = hmac.compare_digest(token.strip().encode("latin-1"), os.fsencode(secret))
     return matches and scheme.lower() == "bearer"
-
-
-def _budget(scope: Message, ceiling: float | None) -> float:
-    remaining = _time_remaining(scope)
-    if remaining is None:
-        return ceiling or _BLIND_BUDGET
-    return running.within_deadline(remaining, ceiling or math.inf)
 
 
 def _time_remaining(scope: Message) -> float | None:

@@ -49,7 +49,8 @@ class Engine:
         self.backend: tuple[Store, Scheduler | None] | None = None
         """Chosen at first use, so that importing the app reads no setting and opens nothing."""
         self.sandboxed = False
-        self._given = store, scheduler
+        self.given_store = store
+        self._given_scheduler = scheduler
         self._choosing = threading.Lock()
 
     @property
@@ -103,6 +104,6 @@ class Engine:
     def _choose(self) -> tuple[Store, Scheduler | None]:
         with self._choosing:
             if self.backend is None:
-                store, scheduler = self._given
-                self.backend = defaults.find_store(store), scheduler or defaults.find_scheduler()
+                store = defaults.find_store(self.given_store)
+                self.backend = store, self._given_scheduler or defaults.find_scheduler()
             return self.backend

@@ -189,11 +189,8 @@ class Runner:
             return min(free, max(_LARGE_CLAIM, math.ceil(self._concurrency / 2)))
         # Runs that end at once would leave their slots idle for nearly all of the round trip.
         # With one slot, or in a sandbox, each run must see all that the one before it did.
-        if (
-            self._slots.ran_instantly
-            and free == self._concurrency > 1
-            and not self._store.frozen_at
-        ):
+        may_claim_ahead = free == self._concurrency > 1 and not self._store.frozen_at
+        if may_claim_ahead and self._slots.burst.was_instant:
             return 2 * free
         return max(free, 0)
 
@@ -201,7 +198,7 @@ class Runner:
         most_in_flight = 1 if self._concurrency < 20 else 2
         if self._in_flight >= most_in_flight or self._outbox.is_backing_off(now):
             return False
-        if now < self._slots.gather_until:
+        if now < self._slots.burst.gather_until:
             return False
         if self._outbox.is_ready(now):
             return True
@@ -307,7 +304,7 @@ class Runner:
         moments = (
             self._lookout.look_at,
             self._outbox.retry_at,
-            self._slots.gather_until,
+            self._slots.burst.gather_until,
             self._budget.runs_end,
         )
         # Another runner's suspect can hold this one back, and gives no signal when it ends.

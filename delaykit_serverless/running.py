@@ -110,11 +110,6 @@ def seconds_or_forever(timeout: Duration | None) -> float:
     return math.inf if timeout is None else parse_seconds(timeout, "timeout")
 
 
-def within_deadline(remaining: float, ceiling: float) -> float:
-    """The budget of a function with `remaining` seconds: the margin pays for its reply."""
-    return min(ceiling, max(remaining - min(0.25 + remaining / 100, remaining / 4, 2.0), 0.01))
-
-
 async def _drain(worker: _Worker, seconds: float) -> None:
     worker.runner.stop(seconds)
     try:

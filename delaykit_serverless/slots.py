@@ -2,13 +2,13 @@
 
 import asyncio
 import math
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from time import monotonic
 
 from . import outcomes
 from .budget import GRACE, Budget
+from .bursts import Burst
 from .engine import Engine
 from .events import JobStarted
 from .executor import Cut, Run
@@ -17,7 +17,6 @@ from .reporter import Reporter
 from .rows import Row, Settlement
 
 _RENEW_EVERY = 1.0
-_INSTANT = 0.002
 
 
 class Slots:
@@ -32,6 +31,7 @@ class Slots:
         on_change: Callable[[], None],
     ) -> None:
         self.runs: set[Run] = set()
+        self.burst = Burst(concurrency)
         self._outbox = outbox
         self._registry = engine.registry
         self._listeners = engine.listeners
@@ -40,23 +40,8 @@ class Slots:
         self._now = now
         self._on_change = on_change
         self._concurrency = concurrency
-        self._next_in_line: deque[Run] = deque()
-        self._newest: set[Run] = set()  # Of the last claim's runs, those not yet ended.
-        self._prompt_until = 0.0  # Until when they count as having ended at once.
-        self._looks_instant = False  # One of them did, or all of the claim before.
-        self.ran_instantly = False
-        """Whether they all did."""
         self._watch_at = math.inf
         self._watch: asyncio.TimerHandle | None = None
-
-    @property
-    def gather_until(self) -> float:
-        """Until when results should wait for the rest of their claim.
-
-        Quick runs on threads end microseconds apart. If the first set off alone, the others
-        would sit out its whole round trip, and the slots would do half as much.
-        """
-        return self._prompt_until if self._newest and self._looks_instant else 0.0
 
     def start(self, rows: Sequence[Row], leases: Mapping[str, float], sent: float) -> None:
         """Run rows whose leases were asked for at `sent`."""
@@ -78,18 +63,13 @@ class Slots:
                 )
                 self._watch_by(limit[0])
             runs.append(Run(row, handler, *limit, self._now))
-        self._looks_instant = self.ran_instantly or len(runs) > self._concurrency
-        self._newest, self.ran_instantly = set(runs), False
-        self._prompt_until = received + _INSTANT * math.ceil(len(runs) / self._concurrency)
-        free = self._concurrency - len(self.runs)
-        self._next_in_line += runs[free:]
-        for run in runs[:free]:
+        for run in self.burst.begin(runs, self._concurrency - len(self.runs), received):
             self._launch(run)
 
     def release_surplus(self, now: float) -> None:
         """Hand back jobs that were claimed for a slot that did not come free at once."""
-        while self._next_in_line and now >= self._prompt_until:
-            self._outbox.fresh.append(outcomes.released(self._next_in_line.popleft().row))
+        for run in self.burst.surplus(now):
+            self._outbox.fresh.append(outcomes.released(run.row))
 
     def shut_down(self) -> None:
         """Bring every deadline forward to the budget's."""
@@ -128,13 +108,8 @@ class Slots:
             return  # It was abandoned.
         self.runs.remove(run)
         self._outbox.fresh.append(settlement)
-        if run in self._newest:
-            self._newest.remove(run)
-            self._looks_instant = True
-        is_prompt = monotonic() < self._prompt_until
-        self.ran_instantly = is_prompt and not self._newest
-        if self._next_in_line and is_prompt:
-            self._launch(self._next_in_line.popleft())
+        if successor := self.burst.ended(run, monotonic()):
+            self._launch(successor)
         else:
             self._on_change()
 

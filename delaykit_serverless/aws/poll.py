@@ -5,12 +5,10 @@ from typing import Any
 
 from aws_lambda_powertools.metrics import EphemeralMetrics
 
-from .. import running
-from ..asgi import as_dict
 from ..background import USER_CODE, block_on
-from ..durations import Duration, parse_duration
+from ..durations import Duration
 from ..errors import StoreError
-from ..jobs import PollResult
+from ..hosted import Hosted
 from ..kit import DelayKit
 from ..listeners import log
 from . import logs
@@ -30,22 +28,18 @@ def poll_handler(
     It returns before the function's deadline, or within `timeout` if that is sooner. A job's
     error is recorded and logged; a database that is down fails the invocation.
     """
-    running.check_concurrency(concurrency)
-    wait = None if linger is None else parse_duration(linger, "linger")
-    ceiling = running.seconds_or_forever(timeout)
+    hosted = Hosted(dk._engine, concurrency, linger, timeout)
 
-    async def poll(event: object, context: LambdaContext) -> PollResult:
+    async def poll(event: object, context: LambdaContext) -> dict[str, Any]:
         with measuring(dk) as metrics:
-            dk._engine.store  # noqa: B018 - loads the driver, on time that the budget then omits
-            budget = running.within_deadline(seconds_left(context), ceiling)
-            result = await running.poll(dk._engine, budget, concurrency, wait, _messages(event))
+            result = await hosted.poll(lambda: seconds_left(context), _messages(event))
             metrics.add_metric("Polls", "Count", 1)
             await _measure_backlog(dk, metrics, min(seconds_left(context) * 0.7, 5.0))
         return result
 
     def handler(event: object, context: LambdaContext) -> dict[str, Any]:
         logs.begin(context)
-        return as_dict(block_on(USER_CODE.run(poll(event, context))))
+        return block_on(USER_CODE.run(poll(event, context)))
 
     return handler
 

@@ -103,7 +103,7 @@ def offered(dk: DelayKit) -> dict[str, datetime]:
 
 def _has_no_database(dk: DelayKit) -> bool:
     secret = os.environ.get("DELAYKIT_DATABASE_SECRET")
-    return not (dk._engine._given[0] or secret or defaults.database_url())
+    return not (dk._engine.given_store or secret or defaults.database_url())
 
 
 def _why_not_imported(module: str, error: Exception) -> str:

@@ -55,7 +55,7 @@ def prune(
 def _migration_sql(app: str | None) -> str:
     from ..stores.postgres import PostgresStore, schema
 
-    own_store = kits.load(app)._engine._given[0] if app else None
+    own_store = kits.load(app)._engine.given_store if app else None
     if isinstance(own_store, PostgresStore):
         return schema.migration_sql(own_store.schema.strip('"'))
     return schema.migration_sql(

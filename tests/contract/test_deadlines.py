@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from delaykit_serverless import Retry, slots
+from delaykit_serverless import Retry, bursts
 from tests.support.runs import STEADY, Events, Handler, until
 
 
@@ -198,7 +198,7 @@ async def test_calls_in_the_same_process_do_not_keep_a_poll_from_ending(dk, stor
 
     monkeypatch.setattr(store, "exchange", overlapped_by_a_call)
     await dk.poll()
-    assert next(keys) == 1
+    assert next(keys) == 2  # One look for due jobs, and one for the timer that it may have missed.
 
 
 async def test_results_are_recorded_even_if_a_handler_blocks_the_loop_past_the_deadline(dk, clock):
@@ -227,7 +227,7 @@ async def test_a_stuck_thread_does_not_keep_a_twice_lost_job_waiting(dk, store, 
 async def test_jobs_claimed_for_instant_handlers_are_handed_back_if_those_turn_slow(
     kits, store, monkeypatch
 ):
-    monkeypatch.setattr(slots, "_INSTANT", 0.25)
+    monkeypatch.setattr(bursts, "_INSTANT", 0.25)
     dk, rival, slow, release = kits(store), kits(store), [], asyncio.Event()
     others = Handler(rival)
 
