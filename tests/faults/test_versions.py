@@ -18,6 +18,7 @@ NEW_COLUMNS = """
     alter table {schema}.history add tenant text, add weight integer default 1;
     alter table {schema}.handlers add note text;
     alter table {schema}.wakes add note text;
+    alter table {schema}.repeats add note text;
 """
 
 

@@ -72,4 +72,11 @@ async def _obey(link):
                 with suppress(TimeoutError):  # This process has nothing to ask.
                     await until(lambda: not link.lose_next_reply, 3)
                 link.lose_next_reply = False
+            case ["delay_request", seconds]:
+                link.hold_next_request = True
+                with suppress(TimeoutError):
+                    await until(lambda: not link.hold_next_request, 3)
+                link.hold_next_request = False
+                await asyncio.sleep(seconds)
+                link.deliver_held()
         print(flush=True)

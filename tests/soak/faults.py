@@ -19,6 +19,7 @@ FAULTS = {
     "cut": 9,
     "silence": 5,
     "lose_reply": 18,
+    "delay_request": 9,
     "refuse_hooks": 2,
     "crash_postgres": 1,
     "restart_postgres": 1,
@@ -84,6 +85,10 @@ class Faults:
 
     async def lose_reply(self, random):
         await self._break_link(random, "lose_reply")
+
+    async def delay_request(self, random):
+        """Cut a connection, and give the server its last request after the client has moved on."""
+        await self._break_link(random, "delay_request", random.uniform(0.1, 2))
 
     async def refuse_hooks(self, random):
         with self._record.during("fault", kind="refuse_hooks", target="posthook"):

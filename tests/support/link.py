@@ -4,6 +4,8 @@ import socket
 import threading
 from contextlib import suppress
 
+_SYNC = b"S\0\0\0\4"  # The last message of a request.
+
 
 class Link:
     def __init__(self, server):
@@ -17,6 +19,9 @@ class Link:
         """While set, bytes vanish in both directions."""
         self.lose_next_reply = False
         """Cut a connection after the server has done the work, before the client hears."""
+        self.hold_next_request = False
+        """Cut the client off, and keep its request from the server until `deliver_held`."""
+        self._held = []
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -33,6 +38,15 @@ class Link:
         """Close every open connection."""
         sockets, self._sockets = self._sockets, []
         _close(*sockets)
+
+    def deliver_held(self):
+        """Returns a function that tells whether the server has dealt with them all."""
+        held, self._held = self._held, []
+        for server, request in held:
+            with suppress(OSError):
+                server.sendall(request)
+        # Its reply finds the client gone, which closes the socket.
+        return lambda: all(server.fileno() < 0 for server, _ in held)
 
     def _accept(self):
         with suppress(OSError):
@@ -58,11 +72,15 @@ class Link:
                 if speaker == "server" and self.lose_next_reply:
                     self.lose_next_reply = False
                     break
+                if speaker == "client" and self.hold_next_request and data.endswith(_SYNC):
+                    self._held.append((sink, data))
+                    self.hold_next_request = False
+                    return _close(source)
                 if speaker == "client" and last[0] == "server":
                     self.round_trips += 1
                 last[0] = speaker
                 sink.sendall(data)
-        _close(source, sink)
+        return _close(source, sink)
 
 
 def _close(*sockets):

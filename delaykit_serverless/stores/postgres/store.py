@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
-from itertools import chain
+from itertools import chain, count
 from ssl import SSLContext
 from typing import Any
 
@@ -23,6 +23,7 @@ from ...rows import (
     Submitted,
     Upkept,
     Wakes,
+    new_token,
 )
 from ...transitions import wake_state
 from ..protocol import Store, Transaction
@@ -230,13 +231,16 @@ class PostgresStore(Store):
     ) -> list[wire.Reply]:
         if not self._is_current:
             await self.open()
-        argument = wire.encode({**call, "now": self.frozen_at, "joined": transaction is not None})
+        joined = transaction is not None
+        argument = wire.encode(
+            {**call, "call_id": new_token(), "now": self.frozen_at, "joined": joined}
+        )
         if transaction is not None:
             statement = wire.text_statement(self.schema, function)
             return wire.decode_text(await transaction.fetch_text(statement, argument))
         query = wire.statement(self.schema, function)
-        # After a dropped connection the call is sent again, and then it says so.
-        arguments = chain([argument], iter(lambda: '{"repeat":true,' + argument[1:], None))
+        # After a dropped connection the call is sent again, and then it says which try it is.
+        arguments = chain([argument], (f'{{"repeat":{n},{argument[1:]}' for n in count(1)))
         records = await self._connections.run(
             lambda connection: fetch(connection, query, (next(arguments),)),
             STATEMENT_TIMEOUT + len(argument) / 200_000,

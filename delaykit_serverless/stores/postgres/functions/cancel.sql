@@ -15,10 +15,9 @@ end $$;
 create or replace function {schema}.cancel(call jsonb) returns setof {schema}.reply
 language plpgsql {settings} as $$
 declare
-    now timestamptz := {schema}.clock(call);
+    now timestamptz := {schema}.begin_write(call, '8s');
     job {schema}.jobs;
 begin
-    perform {schema}.limit_lock_wait(call, '8s');
     if call ? 'id' then
         select * into job from {schema}.jobs where id = (call ->> 'id')::uuid for update;
     else

@@ -75,7 +75,7 @@ end $$;
 create or replace function {schema}.exchange(call jsonb) returns setof {schema}.reply
 language plpgsql {settings} as $$
 declare
-    now timestamptz := {schema}.clock(call);
+    now timestamptz := {schema}.begin_write(call, '0');  -- It waits for no job's lock.
     ids uuid[] := call ->> 'completed_ids';
     tokens bigint[] := call ->> 'completed_tokens';
     leases jsonb := call -> 'leases';

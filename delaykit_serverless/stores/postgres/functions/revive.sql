@@ -2,11 +2,10 @@
 create or replace function {schema}.revive(call jsonb) returns setof {schema}.reply
 language plpgsql {settings} as $$
 declare
-    now timestamptz := {schema}.clock(call);
+    now timestamptz := {schema}.begin_write(call, '8s');
     run record;
     job {schema}.jobs;
 begin
-    perform {schema}.limit_lock_wait(call, '8s');
     return next ('now'::text, now, null::text, null::{schema}.jobs);
     for run in
         select failed.*, now + (revival ->> 2)::interval as revived_at

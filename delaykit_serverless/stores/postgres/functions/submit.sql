@@ -15,7 +15,7 @@ $$;
 create or replace function {schema}.submit(call jsonb) returns setof {schema}.reply
 language plpgsql {settings} as $$
 declare
-    now timestamptz := {schema}.clock(call);
+    now timestamptz := {schema}.begin_write(call, '8s');
     name text := call ->> 'handler';
     pairs jsonb := call -> 'times';  -- Each is a delay or an instant.
     times timestamptz[];
@@ -26,7 +26,6 @@ declare
     joined boolean := call -> 'joined';
     raced boolean := false;
 begin
-    perform {schema}.limit_lock_wait(call, '8s');
     for i in 0 .. jsonb_array_length(pairs) - 1 loop
         times[i + 1] :=
             coalesce(now + (pairs -> i ->> 0)::interval, (pairs -> i ->> 1)::timestamptz);

@@ -2,10 +2,10 @@
 create or replace function {schema}.record_wake(call jsonb) returns setof {schema}.reply
 language plpgsql {settings} as $$
 declare
+    now timestamptz := {schema}.begin_write(call, '2s');
     seen jsonb := call -> 'seen';
     job {schema}.jobs;
 begin
-    perform {schema}.limit_lock_wait(call, '2s');
     select * into job from {schema}.jobs where id = (seen ->> 0)::uuid for update;
     if found and (
         (call -> 'force')::boolean
@@ -15,7 +15,7 @@ begin
         update {schema}.jobs set wake_at = (call ->> 'at')::timestamptz, wake_ref = call ->> 'ref'
         where id = job.id returning * into job;
     end if;
-    return next ('now'::text, {schema}.clock(call), null::text, job);
+    return next ('now'::text, now, null::text, job);
 end $$;
 
 -- Updates a queue's wakes, and replies with the next one.

@@ -82,6 +82,13 @@ create table {schema}.handlers (
 -- Queue messages that are on their way, so that jobs can share them.
 create table {schema}.wakes (queue text not null, wake_at timestamptz not null);
 
+-- Calls that were sent again within the last hour or so. See `begin_write`.
+create table {schema}.repeats (
+    id bigint primary key,
+    try integer not null,
+    at timestamptz not null
+);
+
 -- Every function that the library calls takes one JSON object and returns rows of this type,
 -- so that any driver can call it and a later version can add to either side.
 create type {schema}.reply as (tag text, at timestamptz, note text, job {schema}.jobs);

@@ -1,0 +1,95 @@
+"""A request that outlives its connection, and reaches the database after its own repeat."""
+
+import asyncio
+
+import asyncpg
+import pytest
+
+from delaykit_serverless import PostgresStore
+from tests.support.link import Link
+from tests.support.runs import Handler, at, until
+
+
+@pytest.fixture(params=["postgres", "pgbouncer"])
+def link(request):
+    with Link(request.getfixturevalue(request.param)) as relay:
+        yield relay
+
+
+@pytest.fixture
+def store(link, database):
+    return PostgresStore(link.url(database))
+
+
+@pytest.fixture(autouse=True)
+async def handler(dk, clock):
+    """With each statement warm, so that the next request is the whole call."""
+    handler = Handler(dk)
+    await dk.schedule("job", key="warm", delay="1h")
+    await dk.unschedule("job", "warm")
+    await dk.poll()
+    return handler
+
+
+async def test_a_late_unschedule_does_not_cancel_a_newer_job(dk, link):
+    await dk.schedule("job", key="a", delay="1h")
+    link.hold_next_request = True
+    assert await dk.unschedule("job", "a")
+    newer = (await dk.schedule("job", key="a", delay="2h")).job
+    await until(link.deliver_held())
+    assert (await dk.get_active_job("job", "a"), link.connections) == (newer, 2)
+
+
+async def test_a_late_schedule_does_not_undo_an_unschedule(dk, link):
+    link.hold_next_request = True
+    assert (await dk.schedule("job", key="a", delay="1h")).created
+    assert await dk.unschedule("job", "a")
+    await until(link.deliver_held())
+    assert (await dk.get_active_job("job", "a"), link.connections) == (None, 2)
+
+
+async def test_a_late_replace_does_not_undo_a_newer_one(dk, link):
+    link.hold_next_request = True
+    for delay in ("1h", "2h"):
+        await dk.schedule("job", key="a", delay=delay, on_duplicate="replace")
+    await until(link.deliver_held())
+    assert ((await dk.get_active_job("job", "a")).due_at, link.connections) == (at("2h"), 2)
+
+
+async def test_a_late_claim_takes_no_job(dk, link):
+    link.hold_next_request = True
+    await dk.poll()
+    await dk.schedule("job", key="a", delay="0s")
+    await until(link.deliver_held())
+    assert ((await dk.poll()).completed, link.connections) == (1, 2)
+
+
+async def test_a_repeat_waits_for_a_first_try_that_is_still_at_work(
+    dk, link, postgres, database, database_url
+):
+    def waiting_for():
+        query = """select wait_event from pg_stat_activity
+            where datname = %s and wait_event_type = 'Lock' order by 1"""
+        return [event for (event,) in postgres.sql(query, [database])]
+
+    await dk.schedule("job", key="a", delay="1h")
+    barrier = await asyncpg.connect(database_url)
+    async with barrier.transaction():
+        await barrier.execute("lock table delaykit_serverless.history")
+        call = asyncio.create_task(dk.unschedule("job", "a"))
+        await until(lambda: waiting_for() == ["relation"])
+        link.cut()
+        await until(lambda: len(waiting_for()) == 2)
+        assert waiting_for() == ["advisory", "relation"]
+    await call
+    await barrier.close()
+    assert await dk.get_active_job("job", "a") is None
+
+
+async def test_the_notes_of_repeated_calls_do_not_pile_up(dk, link, clock, postgres, database):
+    for key in "abc":
+        clock.move("40m")
+        link.cut()
+        await dk.schedule("job", key=key, delay="1h")
+    notes = postgres.sql("select count(*) from delaykit_serverless.repeats", database=database)
+    assert notes == [(2,)]
