@@ -5,6 +5,7 @@ import pytest
 from delaykit_serverless import PostgresStore, Retry
 from delaykit_serverless.stores import queries
 from delaykit_serverless.stores.postgres import store as store_module
+from delaykit_serverless.stores.postgres import wire
 from tests.support.crowd import crowd_sql
 from tests.support.link import Link
 from tests.support.runs import Handler, fail
@@ -82,9 +83,10 @@ def rows_read(monkeypatch):
     return counts
 
 
+@pytest.mark.parametrize("repeated", [False, True], ids=["first tries", "repeats"])
 @pytest.mark.parametrize("statistics", ["none", "from the empty tables", "current"])
 async def test_no_hot_path_reads_the_rows_of_other_jobs(
-    kits, postgres, database, rows_read, statistics
+    kits, postgres, database, rows_read, statistics, repeated, monkeypatch
 ):
     dk = kits(store := PostgresStore(postgres.url(database)))
     Handler(dk)
@@ -109,6 +111,9 @@ async def test_no_hot_path_reads_the_rows_of_other_jobs(
         await store.shared_wakes("queue", add=row.due_at)
         assert await dk.cancel(failed.id)
 
+    if repeated:  # As after a dropped connection.
+        encode = wire.encode
+        monkeypatch.setattr(wire, "encode", lambda call: encode({**call, "repeat": 1}))
     await dk.migrate()
     for table in ("jobs", "history"):
         statement = f"alter table delaykit_serverless.{table} set (autovacuum_enabled = off)"

@@ -4,9 +4,9 @@ import gc
 
 import pytest
 
-from delaykit_serverless import DelayKit, DoNotRetry, PostgresStore, StoreError
+from delaykit_serverless import DelayKit, DoNotRetry, PostgresStore, Retry, StoreError
 from delaykit_serverless.outbox import Outbox
-from tests.support.runs import Handler, until
+from tests.support.runs import Events, Handler, fail, until
 from tests.support.servers import free_port
 
 
@@ -52,6 +52,35 @@ async def test_a_call_whose_reply_is_lost_is_applied_once(dk, link):
     link.lose_next_reply = True
     result = await dk.schedule("job", key="a", delay="1h")
     assert (result.created, link.connections, (await dk.stats()).pending) == (True, 2, 2)
+
+
+@pytest.mark.parametrize("by", ["key", "id"])
+async def test_a_cancel_whose_reply_is_lost_still_says_that_it_prevented_a_run(dk, link, by):
+    Handler(dk)
+    job = (await dk.schedule("job", key="a", delay="1h", payload={"n": 1})).job
+    await dk.unschedule("job", "warm")
+    events, answers = Events(dk), []
+    for _ in range(2):
+        link.lose_next_reply = True
+        answers.append(await (dk.cancel(job.id) if by == "id" else dk.unschedule("job", "a")))
+    assert (answers, link.connections) == ([True, False], 3)
+    (event,) = events
+    assert (event.name, event.job.id, event.job.payload) == ("job:cancelled", job.id, {"n": 1})
+
+
+async def test_a_retry_whose_reply_is_lost_still_returns_its_job(dk, link, store, monkeypatch):
+    Handler(dk, then=fail, retry=Retry(1))
+    warm, job = (result.job for result in await dk.schedule_many("job", ["a", "b"], delay="0s"))
+    await dk.poll()
+    await dk.retry_job(warm.id)
+    revive = store.revive
+
+    async def unheard(*args):
+        link.lose_next_reply = True
+        return await revive(*args)
+
+    monkeypatch.setattr(store, "revive", unheard)
+    assert (await dk.retry_job(job.id), link.connections) == (await dk.get_job(job.id), 2)
 
 
 async def test_results_are_kept_through_an_outage_and_recorded_after_it(

@@ -18,6 +18,17 @@ declare
     now timestamptz := {schema}.begin_write(call, '8s');
     job {schema}.jobs;
 begin
+    if call ? 'repeat' then
+        -- An earlier try may have cancelled the job, and lost its reply.
+        select was.* into job
+        from {schema}.history as h, jsonb_populate_record(job, to_jsonb(h) - 'token') as was
+        where h.status <> 'failed' and h.finished_at > now - interval '30 seconds'
+            and h.token = (call -> 'call_id')::bigint;
+        if found then
+            return next ('now'::text, now, null::text, job);
+            return;
+        end if;
+    end if;
     if call ? 'id' then
         select * into job from {schema}.jobs where id = (call ->> 'id')::uuid for update;
     else
@@ -28,7 +39,9 @@ begin
         update {schema}.jobs set cancelled = true, again_at = null where id = job.id;
     elsif job.id is not null then
         delete from {schema}.jobs where id = job.id;
+        job.token := call -> 'call_id';
         perform {schema}.record(job, 'cancelled', null, null, now);
+        job.token := null;
     end if;
     return next ('now'::text, now, null::text, job);
 end $$;

@@ -7,6 +7,14 @@ declare
     job {schema}.jobs;
 begin
     return next ('now'::text, now, null::text, null::{schema}.jobs);
+    if call ? 'repeat' then
+        -- An earlier try may have moved them, and lost its reply.
+        return query select 'revived', null::timestamptz, null::text, moved.j
+        from jsonb_array_elements(call -> 'revivals') as revival, lateral (
+            select j from {schema}.jobs as j
+            where j.id = (revival ->> 0)::uuid and j.cycle = (revival ->> 1)::integer offset 0
+        ) as moved;
+    end if;
     for run in
         select failed.*, now + (revival ->> 2)::interval as revived_at
         from jsonb_array_elements(call -> 'revivals') with ordinality as asked(revival, position),

@@ -66,7 +66,7 @@ create table {schema}.history (
     status text not null,
     failure_reason text,
     finished_at timestamptz not null,
-    token bigint  -- The claim that recorded it.
+    token bigint  -- The claim that recorded it, or the call that cancelled it.
 );
 create index history_id on {schema}.history (id, cycle);
 create index history_failed on {schema}.history (finished_at, id) where status = 'failed';
@@ -88,6 +88,7 @@ create table {schema}.repeats (
     try integer not null,
     at timestamptz not null
 );
+create index repeats_at on {schema}.repeats (at);
 
 -- Every function that the library calls takes one JSON object and returns rows of this type,
 -- so that any driver can call it and a later version can add to either side.
