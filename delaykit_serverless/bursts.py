@@ -22,7 +22,8 @@ class Burst:
         self._unfinished: set[Run] = set()
         self._in_line: deque[Run] = deque()
         self._instant_until = 0.0
-        self._looks_instant = False  # One of them has ended, or the claim before was instant.
+        # One of them has ended, some are in line, or the claim before was instant.
+        self._looks_instant = False
 
     @property
     def gather_until(self) -> float:
@@ -33,8 +34,9 @@ class Burst:
         """
         return self._instant_until if self._unfinished and self._looks_instant else 0.0
 
-    def begin(self, runs: Sequence[Run], free: int, now: float) -> Sequence[Run]:
-        """Returns the runs to start in the `free` slots. The others wait in line."""
+    def begin(self, runs: Sequence[Run], running: int, now: float) -> Sequence[Run]:
+        """Returns the runs to start beside those `running`. The others wait in line."""
+        free = self._concurrency - running
         self._looks_instant = self.was_instant or len(runs) > self._concurrency
         self._unfinished, self.was_instant = set(runs), False
         self._instant_until = now + _INSTANT * math.ceil(len(runs) / self._concurrency)

@@ -39,7 +39,6 @@ class Slots:
         self._reporter = reporter
         self._now = now
         self._on_change = on_change
-        self._concurrency = concurrency
         self._watch_at = math.inf
         self._watch: asyncio.TimerHandle | None = None
 
@@ -63,7 +62,7 @@ class Slots:
                 )
                 self._watch_by(limit[0])
             runs.append(Run(row, handler, *limit, self._now))
-        for run in self.burst.begin(runs, self._concurrency - len(self.runs), received):
+        for run in self.burst.begin(runs, len(self.runs), received):
             self._launch(run)
 
     def release_surplus(self, now: float) -> None:

@@ -41,8 +41,9 @@ def database_url(postgres, database):
 
 
 @pytest.fixture
-def link(postgres):
-    with Link(postgres) as relay:
+def link(request):
+    """A relay to Postgres, or to each server in turn for a test marked `on_both_routes`."""
+    with Link(request.getfixturevalue(getattr(request, "param", "postgres"))) as relay:
         yield relay
 
 

@@ -7,7 +7,7 @@ from delaykit_serverless.stores import queries
 from delaykit_serverless.stores.postgres import store as store_module
 from delaykit_serverless.stores.postgres import wire
 from tests.support.crowd import crowd_sql
-from tests.support.link import Link
+from tests.support.marks import on_both_routes
 from tests.support.runs import Handler, fail
 
 CALLS = {
@@ -18,12 +18,6 @@ CALLS = {
     "throttle": lambda dk, key: dk.throttle("job", key=key, wait="1h"),
     "cron": lambda dk, key: dk.cron("job", key=key, cron="@yearly"),
 }
-
-
-@pytest.fixture(params=["postgres", "pgbouncer"])
-def link(request):
-    with Link(request.getfixturevalue(request.param)) as relay:
-        yield relay
 
 
 @pytest.fixture
@@ -37,6 +31,7 @@ async def trips(link, call):
     return link.round_trips - before
 
 
+@on_both_routes
 @pytest.mark.parametrize("name", CALLS)
 async def test_a_warm_call_is_one_round_trip_for_a_new_or_an_existing_key(dk, link, name):
     Handler(dk)
@@ -46,6 +41,7 @@ async def test_a_warm_call_is_one_round_trip_for_a_new_or_an_existing_key(dk, li
     assert [await trips(link, dk.unschedule("job", "a")) for _ in range(2)] == [1, 1]
 
 
+@on_both_routes
 async def test_a_warm_poll_is_one_round_trip_and_one_more_for_each_batch(dk, link, clock):
     Handler(dk)
     await dk.poll()
@@ -56,6 +52,7 @@ async def test_a_warm_poll_is_one_round_trip_and_one_more_for_each_batch(dk, lin
     assert link.connections == 1
 
 
+@on_both_routes
 async def test_a_warm_webhook_is_two_round_trips(kits, store, link, posthook):
     dk = kits(store, scheduler=posthook.scheduler())
     handler = Handler(dk)

@@ -6,14 +6,10 @@ import asyncpg
 import pytest
 
 from delaykit_serverless import PostgresStore
-from tests.support.link import Link
+from tests.support.marks import on_both_routes
 from tests.support.runs import Handler, at, until
 
-
-@pytest.fixture(params=["postgres", "pgbouncer"])
-def link(request):
-    with Link(request.getfixturevalue(request.param)) as relay:
-        yield relay
+pytestmark = on_both_routes
 
 
 @pytest.fixture
@@ -22,13 +18,12 @@ def store(link, database):
 
 
 @pytest.fixture(autouse=True)
-async def handler(dk, clock):
-    """With each statement warm, so that the next request is the whole call."""
-    handler = Handler(dk)
+async def warm_statements(dk, clock):
+    """So that the next request is the whole call."""
+    Handler(dk)
     await dk.schedule("job", key="warm", delay="1h")
     await dk.unschedule("job", "warm")
     await dk.poll()
-    return handler
 
 
 async def test_a_late_unschedule_does_not_cancel_a_newer_job(dk, link):

@@ -68,15 +68,17 @@ async def _obey(link):
                 await asyncio.sleep(seconds)
                 link.silent = False
             case ["lose_reply"]:
-                link.lose_next_reply = True
-                with suppress(TimeoutError):  # This process has nothing to ask.
-                    await until(lambda: not link.lose_next_reply, 3)
-                link.lose_next_reply = False
+                await _once(link, "lose_next_reply")
             case ["delay_request", seconds]:
-                link.hold_next_request = True
-                with suppress(TimeoutError):
-                    await until(lambda: not link.hold_next_request, 3)
-                link.hold_next_request = False
+                await _once(link, "hold_next_request")
                 await asyncio.sleep(seconds)
                 link.deliver_held()
         print(flush=True)
+
+
+async def _once(link, switch):
+    """Set a switch that the link clears when it acts on it, and wait for that."""
+    setattr(link, switch, True)
+    with suppress(TimeoutError):  # This process has nothing to ask.
+        await until(lambda: not getattr(link, switch), 3)
+    setattr(link, switch, False)
