@@ -151,18 +151,20 @@ async def test_bulk_calls_in_opposite_order_do_not_deadlock_under_a_running_poll
 async def test_competing_runners_behind_a_pooler_lose_no_event_and_share_no_key(
     kits, pgbouncer, database
 ):
-    sent, seen, running = {}, {}, set()
+    sent, seen, running, shared, released = {}, {}, set(), [], asyncio.Event()
     runners = [kits(PostgresStore(pgbouncer.url(database))) for _ in range(3)]
 
     async def run(ctx):
-        assert ctx.key not in running
+        if ctx.key in running:
+            shared.append(ctx.key)
         running.add(ctx.key)
         seen[ctx.key] = sent[ctx.key]
+        await released.wait()
         await asyncio.sleep(0)
-        running.remove(ctx.key)
+        running.discard(ctx.key)
 
-    async def send(dk, offset):
-        for number in range(400):
+    async def send(dk, offset, calls):
+        for number in range(calls):
             key = str((number * 7 + offset) % 25)
             sent[key] = sent.get(key, 0) + 1
             await dk.debounce("job", key=key, wait="0s")
@@ -172,12 +174,19 @@ async def test_competing_runners_behind_a_pooler_lose_no_event_and_share_no_key(
         dk.handle("job")(run)
         dk.on("job:requeued", events.append)
         await dk.start(interval="10ms")
-    await asyncio.gather(*(send(dk, offset) for offset, dk in enumerate(runners)))
+    # Every key is called once while its run is held, and then at whatever moments come.
+    await send(runners[0], 0, 25)
+    await until(lambda: len(running) == 25)
+    await send(runners[1], 1, 25)
+    released.set()
+    await asyncio.gather(*(send(dk, offset, 400) for offset, dk in enumerate(runners)))
     for dk in runners:
         await dk.stop()
     await runners[0].poll()
     assert seen == sent
-    assert events and not any(event.error for event in events)
+    assert shared == []
+    assert {event.job.key for event in events} == set(sent)
+    assert not any(event.error for event in events)
     assert (await runners[0].list_jobs(status="pending")).jobs == []
 
 
